@@ -1,14 +1,16 @@
 """Batch plans: which samples make up each step. They depend on the seed and the data, never on the hardware."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
-from itertools import compress
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import compress, groupby
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from cxr_vlm.data.cohort import Sample
 from cxr_vlm.settings.training import InputDropout, TuneSettings
+
+T = TypeVar("T")
 
 
 class Draw(NamedTuple):
@@ -93,6 +95,22 @@ def apportion(weights: Mapping[str, float], total: int) -> dict[str, int]:
 def in_batches(rows: range, size: int) -> list[list[Draw]]:
     """Fixed batches for validation: the first instruction variant, and labels and inputs kept."""
     return [[Draw(row) for row in rows[start : start + size]] for start in range(0, len(rows), size)]
+
+
+def micro_batches(items: Iterable[T], most: int, prefix: Callable[[T], Hashable]) -> Iterator[list[T]]:
+    """Runs of at most `most` items. Neighbours with one prefix are parted only if they are more than that."""
+    run: list[T] = []
+    for _, members in groupby(items, prefix):
+        group = list(members)
+        if run and len(run) + len(group) > most:
+            yield run
+            run = []
+        run += group
+        while len(run) > most:
+            yield run[:most]
+            run = run[most:]
+    if run:
+        yield run
 
 
 def _numbered(names: Sequence[Hashable]) -> np.ndarray:

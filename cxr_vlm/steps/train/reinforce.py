@@ -32,7 +32,7 @@ from cxr_vlm.model.vlm import VisionLanguageModel, build_vlm
 from cxr_vlm.pipeline.job import Job
 from cxr_vlm.reporting import Reporter
 from cxr_vlm.settings import Settings
-from cxr_vlm.steps.train.batch_plan import in_batches
+from cxr_vlm.steps.train.batch_plan import in_batches, micro_batches
 from cxr_vlm.steps.train.features import FeatureCache
 from cxr_vlm.steps.train.grpo import token_losses
 from cxr_vlm.steps.train.objective import Objective, TrainingData
@@ -143,7 +143,7 @@ class ReinforceObjective(Objective):
     def losses(self, batch: Loaded, micro_batch: int) -> Iterator[Tensor]:
         stage, device = self._stage, self.hardware.device
         self._kl_and_clipped.zero_()
-        for reports in self._rollout.passes(micro_batch):
+        for reports in micro_batches(self._rollout.reports, micro_batch, lambda report: report.group):
             reference = self._reference_log_probs(reports, batch) if stage.kl_weight else None
             log_probs = self._log_probs(reports, batch)
             # The sampler's values differ from this pass's by rounding, which is no change of the policy.

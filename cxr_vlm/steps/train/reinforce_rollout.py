@@ -1,9 +1,8 @@
-"""Stage 3's sampled reports between sampling and the update: their advantages, and their split into passes."""
+"""Stage 3's sampled reports between sampling and the update, with their advantages."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
 
 import numpy as np
 from torch import Tensor
@@ -40,21 +39,6 @@ class Rollout:
     reports: list[Report] = field(default_factory=list)
     totals: Counter[str] = field(default_factory=Counter)
     """Over all ranks."""
-
-    def passes(self, most: int) -> Iterator[list[Report]]:
-        """Runs of at most `most` reports. A group is split only if it is larger than that."""
-        run: list[Report] = []
-        for _, members in groupby(self.reports, lambda each: each.group):
-            group = list(members)
-            if run and len(run) + len(group) > most:
-                yield run
-                run = []
-            run += group
-            while len(run) > most:
-                yield run[:most]
-                run = run[most:]
-        if run:
-            yield run
 
 
 def make_rollout(

@@ -21,7 +21,7 @@ from cxr_vlm.reporting import Reporter
 from cxr_vlm.runs.parent import Parent, find_parent
 from cxr_vlm.settings import Settings
 from cxr_vlm.steps.train.align import PROJECTION_FILE
-from cxr_vlm.steps.train.batch_plan import TaskMixPlan, in_batches
+from cxr_vlm.steps.train.batch_plan import TaskMixPlan, in_batches, micro_batches
 from cxr_vlm.steps.train.classifier import CLASSIFIER_FILE
 from cxr_vlm.steps.train.features import FeatureCache, patch_statistics
 from cxr_vlm.steps.train.objective import Objective, TrainingData, trained_folder
@@ -179,8 +179,8 @@ class TuneObjective(Objective):
         return self.module(batch, patches)
 
     def _summed_losses(self, batch: dict[str, Any], micro_batch: int) -> Iterator[torch.Tensor]:
-        for start in range(0, len(batch["tokens"]), micro_batch):
-            tokens = batch["tokens"][start : start + micro_batch]
+        # A study that is parted has its films computed twice. Padded samples share nothing.
+        for tokens in micro_batches(batch["tokens"], micro_batch, lambda one: self._shares_prefixes and one.images):
             image_paths = [image for sample in tokens for image in sample.images]
             if self._shares_prefixes:
                 images = list(dict.fromkeys(image_paths))

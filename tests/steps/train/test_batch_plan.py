@@ -5,7 +5,7 @@ import pytest
 
 from cxr_vlm.data.cohort import Sample
 from cxr_vlm.settings.training import TuneSettings
-from cxr_vlm.steps.train.batch_plan import BatchPlan, TaskMixPlan, apportion
+from cxr_vlm.steps.train.batch_plan import BatchPlan, TaskMixPlan, apportion, micro_batches
 
 
 def samples_of(studies, tasks=("findings", "impression", "vqa", "vqa")):
@@ -124,3 +124,11 @@ def test_input_dropout_changes_no_other_draw_and_is_the_same_after_a_resume():
     walked = epoch(plan := plan_of(**dropping)) + epoch(plan, 1)
     assert [draw._replace(dropped=()) for draw in walked] == epoch(plan_of()) + epoch(plan_of(), 1)
     assert plan_of(**dropping).step(70) == walked[70 * 16 : 71 * 16]
+
+
+@pytest.mark.parametrize(
+    ("most", "expected"),
+    [(4, "aaa bbc dddd de"), (2, "aa a bb c dd dd de"), (1, "a a a b b c d d d d d e"), (12, "aaabbcddddde")],
+)
+def test_a_micro_batch_parts_only_a_study_that_is_too_large(most, expected):
+    assert list(map("".join, micro_batches("aaabbcddddde", most, str))) == expected.split()

@@ -59,6 +59,19 @@ def test_shared_prefixes_give_the_gradients_of_padded_samples(built):
     assert_same_step(first_step(*shared), first_step(*reference))
 
 
+def test_micro_batches_compute_each_film_once(built):
+    overrides = EXACT | {"tune.batch_size": 24}
+    films = [tokens.images for tokens in next(tune_stepper(built, overrides)[1].batches())["tokens"]]
+    size = max(map(films.count, films)) + 1
+    assert any(films[cut - 1] == films[cut] for cut in range(size, len(films), size))
+    objective, stepper = tune_stepper(built, overrides | {"compute.micro_batch_size": size})
+    computed = []
+    objective.module.register_forward_pre_hook(lambda _, arguments: computed.append(len(arguments[1])))
+    assert_same_step(first_step(objective, stepper), first_step(*tune_stepper(built, overrides)))
+    assert len(computed) > 1
+    assert sum(computed) == len(set(films))
+
+
 def test_gradients_are_the_same_before_and_after_a_validation_pass(built):
     expected = first_step(*tune_stepper(built))
     objective, stepper = tune_stepper(built)
