@@ -29,6 +29,7 @@ from cxr_vlm.preflight.gpu_check.baselines import (
     train_baseline,
     try_batch_sizes,
 )
+from cxr_vlm.preflight.models import pinned_settings
 from cxr_vlm.reporting import Reporter
 from cxr_vlm.settings import load_settings
 from cxr_vlm.steps.train.features import FeatureCache
@@ -54,9 +55,9 @@ class Trial:
     steps: int
 
     def job(self, **tune: Any) -> Job:
-        """Every seed follows the same stages 0 and 1."""
-        settings = load_settings(self.profile, {"compute.keep_free_gb": 0})
-        job = Pipeline(settings, Workspace(self.root)).job("tune")
+        """Every seed follows the same stages 0 and 1, whose features are cached under the encoder's commit."""
+        pipeline = Pipeline(load_settings(self.profile, {"compute.keep_free_gb": 0}), Workspace(self.root))
+        job, settings = pipeline.job("tune"), pinned_settings(pipeline, ["tune"])
         changed = settings.tune.model_copy(update={"max_steps": self.steps, "epochs": self.steps} | tune)
         return replace(job, settings=settings.model_copy(update={"seed": self.seed, "tune": changed}))
 
