@@ -9,13 +9,15 @@ import json
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from benchmarks.measure import paired, seconds
 from cxr_vlm.data.labels import pnu_string
 from cxr_vlm.data.prompt_input import PromptInput
+from cxr_vlm.data.shards import ShardReader
 from cxr_vlm.model.generation import Generated, Prompt, generate
 from cxr_vlm.model.hardware import choose_hardware
 from cxr_vlm.runs.trained import TrainedRun
-from cxr_vlm.steps.train.features import FeatureCache
 from cxr_vlm.steps.train.objective import TrainingData
 from cxr_vlm.storage.workspace import Workspace
 
@@ -25,16 +27,17 @@ REPEATS = 3
 
 def compare(workspace: Workspace, run_id: str) -> dict[str, object]:
     run, hardware = TrainedRun.find(workspace, None, run_id), choose_hardware()
-    vlm, features = run.model(workspace).load(hardware).vlm, FeatureCache(run.settings, workspace, hardware)
-    settings, prompts = run.settings.evaluate, []
+    bundle, films = run.model(workspace).load(hardware), ShardReader(workspace.shards)
+    vlm, settings, prompts = bundle.vlm, run.settings.evaluate, []
     for study in TrainingData(workspace, BATCHES * settings.batch_size).studies("test"):
         given = PromptInput.of_study(study, pnu_string(study.labels) if run.has_classifier else None)
         prompts.append(Prompt(vlm.prompter.encode("findings", given), settings.max_new_tokens("findings")))
-    paths = [str(image) for prompt in prompts for image in prompt.tokens.images]
-    fetched = features.files.fetch(paths)
-    features.encode_missing(fetched, paths)
+    paths = {str(image) for prompt in prompts for image in prompt.tokens.images}
+    patches = {path: bundle.encode(films.image(path)).patches for path in paths}
 
-    write = partial(generate, vlm, prompts, partial(features.stack, fetched), settings.batch_size)
+    write = partial(
+        generate, vlm, prompts, lambda some: torch.cat([patches[path] for path in some]), settings.batch_size
+    )
     plain: dict[int, Generated] = {}
     drafted: dict[int, Generated] = {}
     plain_s, drafted_s = [], []
