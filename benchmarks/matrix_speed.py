@@ -16,17 +16,21 @@ _REPEATS = 5
 def model_flops(language_model: Any, batch: Batch) -> int:
     """The language model's products for a packed row, forwards and backwards.
 
-    A shared token counts once, attention counts for the pairs that see each other, and the head for the supervised
-    places. The projection, dequantising and whatever is computed and then masked do not count.
+    A shared token counts once, attention counts for the pairs that see each other, and the last MLP and the head for
+    the supervised places. The projection, dequantising and whatever is computed and then masked do not count.
     """
-    head, config = language_model.get_output_embeddings(), language_model.config.get_text_config()
-    layers = [layer for layer in language_model.modules() if isinstance(layer, nn.Linear) and layer is not head]
-    # A frozen weight takes part in two products, and a trained one in three.
-    a_token = sum((6 if one.weight.requires_grad else 4) * one.in_features * one.out_features for one in layers)
+    config = language_model.config.get_text_config()
+    a_place = _a_row(language_model.get_output_embeddings()) + _a_row(language_model.get_decoder().layers[-1].mlp)
+    a_token = _a_row(language_model) - a_place
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     a_pair = 12 * config.num_hidden_layers * config.num_attention_heads * head_size
-    a_place = 4 * head.in_features * head.out_features
     return batch.size * a_token + int((batch.positions + 1).sum()) * a_pair + len(batch.predicting.unique()) * a_place
+
+
+def _a_row(module: nn.Module) -> int:
+    """A frozen weight takes part in two products, and a trained one in three."""
+    layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
+    return sum((6 if one.weight.requires_grad else 4) * one.in_features * one.out_features for one in layers)
 
 
 def peak_flops(hardware: Hardware) -> float:
