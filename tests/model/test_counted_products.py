@@ -1,6 +1,7 @@
 """The arithmetic behind `tune_matrix_share`, against torch's own count."""
 
 import pytest
+import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.matrix_speed import model_flops
@@ -19,7 +20,7 @@ def test_a_step_is_credited_with_the_products_that_it_computes_and_no_more(targe
         logits.sum().backward()
 
     counted = {str(name): flops for name, flops in counter.get_flop_counts()["Global"].items()}
-    places = batch.visible.numbers.argsort()
+    places = torch.arange(batch.size)
     share_seen = batch.visible.sees(places[:, None], places).double().mean().item()
     needed = counted["aten.mm"] + counted["aten.addmm"] + counted["aten.bmm"] * share_seen
     assert model_flops(vlm.language_model, batch) == pytest.approx(needed, rel=1e-4)
